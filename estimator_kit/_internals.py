@@ -41,6 +41,12 @@ def call_with_captures(function: Any, args: Sequence[Any], captures: Sequence[An
     return function._call_flat(list(args), captured_inputs=list(captures))
 
 
+def call_on_iterator(function: Any, iterator: tf.data.Iterator, *values: Any) -> Any:
+    """A usual call checks its arguments, which takes as long as two steps of a small model."""
+    args = [iterator._iterator_resource, *map(tf.constant, values)]
+    return call_with_captures(function, args, function.captured_inputs)
+
+
 def variables_in(graph: Any) -> list[tf.Variable]:
     """The variables that a trace has used so far, in the order of first use."""
     known = {id(variable.handle): variable for variable in graph._watched_variables}
@@ -92,6 +98,14 @@ def evaluate_now(tensor: tf.Tensor) -> tf.Tensor | None:
             return tf.compat.v1.wrap_function(lifted, [])()
         except lift_to_graph.UnliftableError:
             return None
+
+
+def replace_tensor(old: tf.Tensor, new: tf.Tensor) -> None:
+    """Feeds `new` to the ops that take `old`. A GradientTape heeds no override of a gradient."""
+    for op in old.consumers():
+        for index, given in enumerate(list(op.inputs)):
+            if given is old:
+                op._update_input(index, new)
 
 
 def plain_variable(initial_value: Any, **options: Any) -> tf.Variable:
@@ -305,7 +319,7 @@ def summaries_to(writer: Any, step: Any) -> Iterator[None]:
 def write_event(writer: Any, event: bytes) -> None:
     """`tf.summary` cannot write the event that tells TensorBoard of a restart."""
     with tf.device("CPU:0"):
-        tf.raw_ops.ImportEvent(writer=writer._resource, event=event)
+        tf.raw_ops.ImportEvent(writer=writer._resource, event=tf.constant(event))
 
 
 # --- The cluster
@@ -335,6 +349,11 @@ def set_native_log_level(level: int) -> bool:
 def ops_are_deterministic() -> bool:
     """`enable_op_determinism` has no public counterpart that reads the setting."""
     return config.is_op_determinism_enabled()
+
+
+def ops_are_debugged() -> bool:
+    """Whether `enable_check_numerics` or the like adds ops to each trace. No public call tells."""
+    return bool(context.context().op_callbacks)
 
 
 def runtime_has_started() -> bool:

@@ -14,6 +14,7 @@ import estimator_kit as ek
 from estimator_kit.cluster.exchange import capacities
 from estimator_kit.core.sharding import Share
 from estimator_kit.model.factors import Lookups, Products, factor_gradient
+from estimator_kit.model.table_adam import can_step_tables
 
 WIDTH, TABLE_ROWS, STEPS, RATE, CLIP = 1024, 2**20 + 50, 6, 0.1, 0.5
 # Short, empty, and too long for rows to pay, in every mix.
@@ -60,40 +61,102 @@ def input_fn(split, batch_size):
     return tf.data.Dataset.from_generator(lambda: BATCHES, output_signature=spec).repeat()
 
 
-def train_both(folder):
-    for model_fn in (one_head, two_heads):
-        options = {"optimizer_fn": lambda: keras.optimizers.SGD(RATE), "clip_norm": CLIP}
-        train(f"{folder}/{model_fn.__name__}", STEPS, model_fn, input_fn, eval_steps=1, **options)
+RUNS = {
+    "one_head": (one_head, lambda: keras.optimizers.SGD(RATE)),
+    "two_heads": (two_heads, lambda: keras.optimizers.SGD(RATE)),
+    # A large epsilon, or Adam would hide a wrong scale and magnify rounding.
+    "adam": (one_head, lambda: keras.optimizers.Adam(RATE / 10, epsilon=0.01)),
+}
 
 
-def reference(replicas, heads):
+def train_all(folder):
+    for name, (model_fn, optimizer_fn) in RUNS.items():
+        options = {"optimizer_fn": optimizer_fn, "clip_norm": CLIP}
+        train(f"{folder}/{name}", STEPS, model_fn, input_fn, eval_steps=1, **options)
+
+
+def reference(replicas, model_fn, optimizer_fn):
+    optimizer = optimizer_fn()
     weights = {name: tf.Variable(value) for name, value in START.items()}
     stream = itertools.cycle(BATCHES)
     for _ in range(STEPS):
         features, labels = tf.nest.map_structure(
             lambda *parts: np.concatenate(parts), *itertools.islice(stream, replicas)
         )
-        masks = [labels > 0, labels <= 0] if heads == 2 else [labels == labels]
+        masks = [labels > 0, labels <= 0] if model_fn is two_heads else [labels == labels]
         if not labels.size:
             continue
         with tf.GradientTape() as tape:
             loss = errors(weights, features, labels)
             loss = sum(tf.reduce_mean(loss[mask]) for mask in masks if mask.any())
         dense = [tf.convert_to_tensor(g) for g in tape.gradient(loss, list(weights.values()))]
-        for weight, g in zip(weights.values(), tf.clip_by_global_norm(dense, CLIP)[0], strict=True):
-            weight.assign_sub(RATE * g)
+        optimizer.apply(tf.clip_by_global_norm(dense, CLIP)[0], list(weights.values()))
     return weights
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("workers", "devices"), [(1, 1), (2, 1), (2, 2)])
 def test_rows_give_the_dense_result(job, tmp_path, workers, devices):
-    job(train_both, {"worker": workers}, devices=devices, folder=tmp_path).start().succeed()
-    for heads, name in enumerate(["one_head", "two_heads"], 1):
+    job(train_all, {"worker": workers}, devices=devices, folder=tmp_path).start().succeed()
+    for name, run in RUNS.items():
         found = saved(tmp_path / name)
-        for key, expected in reference(workers * devices, heads).items():
+        for key, expected in reference(workers * devices, *run).items():
             assert np.abs(expected - START[key]).max() > 1e-5
             np.testing.assert_allclose(found[key], expected, rtol=1e-6, atol=2e-7)
+
+
+def train_checking_numerics(folder):
+    def model_fn(features, labels, mode, params):
+        return {"loss": tf.reduce_sum(tf.gather(tf.Variable(tf.zeros([2**15, 32])), features), 1)}
+
+    tf.debugging.enable_check_numerics()
+    train(folder, 2, model_fn, lambda split, size: tf.data.Dataset.range(9).batch(2), eval_steps=1)
+    return True
+
+
+@pytest.mark.slow
+def test_a_table_trains_while_numerics_are_checked(job, tmp_path):
+    assert job(train_checking_numerics, {"worker": 1}, folder=tmp_path).start().succeed()
+    tables = [v for v in saved(tmp_path).values() if np.shape(v) == (2**15, 32) and v[0, 0] < 0]
+    assert [np.flatnonzero(table[:, 0]).tolist() for table in tables] == [[0, 1, 2, 3]]
+
+
+def test_a_table_steps_as_under_dense_adam_and_resumes_exactly(tmp_path):
+    random = np.random.default_rng(2)
+    start = random.normal(size=(2**14, 64)).astype(np.float32)
+    # The third batch has too many rows to stay sparse. Most rows are then left to decay.
+    batches = [random.integers(len(start), size=size) for size in (50, 7, 17_000, 50, 1, 300)]
+
+    def loss_of(table, ids):
+        return tf.reduce_sum(tf.sin(tf.gather(table, ids)), 1)
+
+    def model_fn(features, labels, mode, params):
+        return {"loss": loss_of(tf.Variable(start, name="table"), features)}
+
+    def ids(split, batch_size):
+        return tf.data.Dataset.from_generator(
+            lambda: batches, output_signature=tf.TensorSpec([None], tf.int64)
+        )
+
+    def adam():
+        return keras.optimizers.Adam(0.1, beta_1=0.8, beta_2=0.9, epsilon=1e-4)
+
+    assert can_step_tables()
+    for name, steps in [("whole", 6), ("resumed", 2), ("resumed", 4), ("resumed", 6)]:
+        options = {"optimizer_fn": adam, "clip_norm": CLIP, "eval_steps": 1}
+        train(tmp_path / name, steps, model_fn, ids, save_checkpoints_steps=1, **options)
+    table, optimizer = tf.Variable(start), adam()
+    for batch in batches:
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(loss_of(table, batch))
+        dense = tf.convert_to_tensor(tape.gradient(loss, table))
+        optimizer.apply([tf.clip_by_norm(dense, CLIP)], [table])
+    whole, resumed = saved(tmp_path / "whole"), saved(tmp_path / "resumed")
+    found = [value for _, value in sorted(whole.items()) if np.shape(value) == start.shape]
+    for value, expected in zip(found, [*optimizer.variables[2:], table], strict=True):
+        np.testing.assert_allclose(value, expected, atol=1e-5 * np.abs(expected).max())
+    for name, value in whole.items():
+        np.testing.assert_array_equal(resumed[name], value)
 
 
 def test_a_skipped_update_leaves_adam_and_the_weights_alone(tmp_path):

@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
+from estimator_kit import _internals
 from estimator_kit.cluster.aggregation import Chunk, Motion
 from estimator_kit.cluster.collectives import Collectives
 from estimator_kit.cluster.dealing import Dealer, time_after
@@ -14,19 +16,17 @@ from estimator_kit.core.log import waiting_for
 from estimator_kit.data.stream import Stream
 from estimator_kit.model.update import Outcome, Update
 
-# What rides along with the gradients, so that all replicas leave a chunk at the same step.
-_FOUND, _CHIEF_SECS, _IS_LATE = range(3)
-
 
 class _Tally(NamedTuple):
     """A chunk's loop variables."""
 
-    attempts: Any
+    first_batch: Any  # Of the next step.
     outcome: Any
-    status: Any
+    is_late: Any
+    chief_secs: Any
     totals: Any
     gauges: Any
-    timings: Any
+    waits: Any  # Seconds on input, and on the exchange.
 
 
 class AllReduce:
@@ -48,9 +48,8 @@ class AllReduce:
         self._exchanges = collectives.exchanges([mirror.device for mirror in dealer.mirrors])
         self._chunk = tf.function(self._run_chunk, autograph=False).get_concrete_function(
             tf.data.IteratorSpec(stream.source.dataset.element_spec),
-            tf.TensorSpec([], tf.int64),
+            tf.TensorSpec([2], tf.int64),
             tf.TensorSpec([], tf.float64),
-            tf.TensorSpec([], tf.int64),
         )
 
     def start(self, state: Sequence[tf.Variable]) -> None:
@@ -62,19 +61,22 @@ class AllReduce:
         # The first step's batches were peeked at. A worker that had none must stop there too.
         steps, self._has_run = steps if self._has_run else 1, True
         iterator, _ = self._stream.next_iterator()
+        batches = np.array([first_batch, first_batch + steps * self.batches_per_step], np.int64)
         with waiting_for("a step: its compilation, its input, or another worker's gradients"):
-            tally, skipped = self._chunk(iterator, steps, budget_secs, first_batch)
-        tally = _Tally(*(tensor.numpy() for tensor in tally))
-        self._stream.drawn += int(tally.attempts) * self._dealer.share.draws(self.batches_per_step)
-        outcome = Outcome(tally.outcome)
+            budget = np.float64(budget_secs)
+            results = _internals.call_on_iterator(self._chunk, iterator, batches, budget)
+        tally, skipped, secs = tf.nest.map_structure(lambda tensor: tensor.numpy(), results)
+        attempts = (int(tally.first_batch) - first_batch) // self.batches_per_step
+        self._stream.drawn += attempts * self._dealer.share.draws(self.batches_per_step)
+        outcome, (input_secs, exchange_secs) = Outcome(tally.outcome), tally.waits.tolist()
         return Chunk(
-            steps=int(tally.attempts) - (outcome >= Outcome.NOT_FINITE),
+            steps=attempts - (outcome >= Outcome.NOT_FINITE),
             outcome=outcome,
             totals=tally.totals,
             gauges=dict(zip(self._update.gauge_names, tally.gauges.tolist(), strict=True)),
             skipped=int(skipped),
-            secs=float(tally.status[_CHIEF_SECS]),
-            timings=tally.timings.tolist(),
+            secs=float(tally.chief_secs),
+            timings=[input_secs, float(secs) - input_secs - exchange_secs, exchange_secs],
         )
 
     def agree(self, motion: Motion) -> Motion:
@@ -91,53 +93,53 @@ class AllReduce:
     def close(self) -> None:
         """Nothing runs between chunks, so there is nothing to stop."""
 
-    def _run_chunk(self, iterator: Any, steps: Any, budget_secs: Any, first_batch: Any) -> Any:
+    def _run_chunk(self, iterator: Any, batches: Any, budget_secs: Any) -> Any:
         def goes_on(*fields: Any) -> tf.Tensor:
             tally = _Tally(*fields)
             is_healthy = tally.outcome < int(Outcome.NOT_FINITE)
-            return (tally.attempts < steps) & is_healthy & (tally.status[_IS_LATE] == 0)
+            return (tally.first_batch < end) & is_healthy & ~tally.is_late
 
         def step(*fields: Any) -> _Tally:
-            tally = _Tally(*fields)
-            first = first_batch + tally.attempts * self.batches_per_step
-            return self._step(iterator, tally, first, started, budget_secs)
+            return self._step(iterator, _Tally(*fields), started, budget_secs)
 
         with tf.device(HOST):
-            started = time_after()
-            zero = tf.zeros([], tf.int64)
-            sizes = (self._batch.totals.size, len(self._update.gauge_names), 3)
-            totals, gauges, timings = (tf.zeros([size], tf.float64) for size in sizes)
-            status = tf.zeros([3], self._batch.dtype)
-            tally = _Tally(zero, tf.constant(0), status, totals, gauges, timings)
+            started, (first, end) = time_after(), tf.unstack(batches)
+            sizes = (self._batch.totals.size, len(self._update.gauge_names), 2)
+            sums = (tf.zeros([size], tf.float64) for size in sizes)
+            tally = _Tally(first, 0, False, tf.zeros([], self._batch.dtype), *sums)
             skipped_before = self._update.skipped.read_value()
-            tally = tf.while_loop(goes_on, step, tally, parallel_iterations=1)
-            return tally, self._update.skipped - skipped_before
+            tally = _Tally(*tf.while_loop(goes_on, step, tally, parallel_iterations=1))
+            return tally, self._update.skipped - skipped_before, time_after(tally) - started
 
-    def _step(self, iterator: Any, tally: _Tally, first: Any, started: Any, budget: Any) -> _Tally:
-        began = time_after(first)
-        with tf.control_dependencies([began]):
-            first = tf.identity(first)
-        sums, found, input_secs = self._accumulate(iterator, first)
+    def _step(self, iterator: Any, tally: _Tally, started: Any, budget: Any) -> _Tally:
+        sums, found, input_secs = self._accumulate(iterator, tally.first_batch)
         computed = time_after(sums)
         secs = (computed - started) * float(self._dealer.share.rank == 0)
+        # These ride along with the gradients, so that all replicas leave a chunk at the same step.
         status = tf.stack([found, secs, tf.cast(secs > budget, tf.float64)])
         reduced = self._exchange(tf.cast(status, self._batch.dtype), sums)
         exchanged = time_after(reduced)
-        results = []
-        for (own_status, *own), mirror in zip(reduced, self._dealer.mirrors, strict=True):
-            with tf.control_dependencies([exchanged]):
-                has_input = own_status[_FOUND] > 0
-            results.append(self._update(own, has_input, mirror))
-        compute_secs = time_after(results) - exchanged + computed - began - input_secs
-        (status, totals, *_), (outcome, gauges) = reduced[0], results[0]
-        is_sound = (outcome <= int(Outcome.OVERFLOWED)) & (status[_FOUND] > 0)
+        with tf.control_dependencies([exchanged]):
+            statuses = [tf.unstack(own_status) for own_status, *_ in reduced]
+        has_inputs = [tf.cast(found, tf.bool) for found, *_ in statuses]
+        results = [
+            self._update(own, has_input, mirror)
+            for (_, *own), has_input, mirror in zip(
+                reduced, has_inputs, self._dealer.mirrors, strict=True
+            )
+        ]
+        # All devices hold the same values, so the first speaks for them.
+        (_, totals, *_), (_, chief_secs, is_late) = reduced[0], statuses[0]
+        outcome, gauges = results[0]
+        is_sound = (outcome <= int(Outcome.OVERFLOWED)) & has_inputs[0]
         return _Tally(
-            attempts=tally.attempts + 1,
+            first_batch=tally.first_batch + self.batches_per_step,
             outcome=outcome,
-            status=status,
+            is_late=tf.cast(is_late, tf.bool),
+            chief_secs=chief_secs,
             totals=tally.totals + tf.where(is_sound, tf.cast(totals, tf.float64), 0),
             gauges=tf.where(outcome == int(Outcome.APPLIED), gauges, tally.gauges),
-            timings=tally.timings + tf.stack([input_secs, compute_secs, exchanged - computed]),
+            waits=tally.waits + tf.stack([input_secs, exchanged - computed]),
         )
 
     def _accumulate(self, iterator: Any, first: Any) -> tuple[list[Any], Any, Any]:

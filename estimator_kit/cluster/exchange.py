@@ -9,10 +9,11 @@ import tensorflow as tf
 
 from estimator_kit import _internals
 from estimator_kit.model.factors import Factoring, Summed
-from estimator_kit.model.packing import BUCKET_ELEMENTS, Packing
+from estimator_kit.model.packing import CPU_BUCKET_ELEMENTS, GPU_BUCKET_ELEMENTS, Packing
 
 _DEVICE_GROUP = 7002
-_GPU_BUCKET_ELEMENTS = 6 * 2**20  # NCCL needs larger messages than gRPC to fill a link.
+_MOST_SWAPPED_ELEMENTS = 2**16
+_MERGES = {"Add": tf.add, "Max": tf.maximum}
 
 
 def capacities(most_rows: int) -> list[int]:
@@ -46,7 +47,7 @@ class Exchange:
     def _sum_dense(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         if self._replicas == 1:
             return tensors
-        limit = _GPU_BUCKET_ELEMENTS if self._is_gpu else BUCKET_ELEMENTS
+        limit = GPU_BUCKET_ELEMENTS if self._is_gpu else CPU_BUCKET_ELEMENTS
         packing = Packing([tensor.shape for tensor in tensors], limit)
         # The backward pass fills the last bucket first, which then travels while the pass goes on.
         sums = [self._reduce(buffer) for buffer in reversed(packing.pack(tensors))]
@@ -62,6 +63,12 @@ class Exchange:
     def _reduce(self, tensor: tf.Tensor, merge_op: str = "Add") -> tf.Tensor:
         if self._replicas == 1:
             return tensor
+        is_small = tensor.shape.num_elements() <= _MOST_SWAPPED_ELEMENTS
+        if self._replicas == 2 and is_small and not self._is_gpu:  # One hop, for the ring's two.
+            both = self._collective(tf.raw_ops.CollectiveGatherV2, tensor[None], next(self._keys))
+            merged = _MERGES[merge_op](*tf.unstack(both, 2))
+            merged.set_shape(tensor.shape)
+            return merged
         reduce = functools.partial(tf.raw_ops.CollectiveReduceV2, merge_op=merge_op, final_op="Id")
         return self._collective(reduce, tensor, next(self._keys))
 

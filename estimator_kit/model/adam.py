@@ -8,6 +8,8 @@ import keras
 import tensorflow as tf
 
 from estimator_kit import _internals
+from estimator_kit.model.factors import Sparse
+from estimator_kit.model.table_adam import step_table
 
 # What Keras does around the step, and the kernel does not.
 _EXTRAS = (
@@ -72,14 +74,26 @@ class _Step:
         self._adam, self._rate, self._go = adam, rate, go
         self._constants: dict[tf.DType, dict[str, tf.Tensor]] = {}
 
-    def __call__(self, gradient: tf.Tensor, variable: tf.Variable) -> None:
+    def __call__(self, gradient: Sparse | tf.Tensor, variable: tf.Variable) -> None:
         if variable.dtype not in self._constants:
             self._constants[variable.dtype] = self._constants_in(variable.dtype)
         m, v = _internals.adam_moments(self._adam, variable)
         for used in (variable, m, v):  # A raw op does not say which variables it uses.
             tf.compat.v1.get_default_graph().watch_variable(used)
-        handles = {"var": variable.handle, "m": m.handle, "v": v.handle}
-        tf.raw_ops.ResourceApplyAdam(grad=gradient, **handles, **self._constants[variable.dtype])
+        constants = self._constants[variable.dtype]
+
+        def run_kernel(dense: tf.Tensor) -> None:
+            handles = {"var": variable.handle, "m": m.handle, "v": v.handle}
+            tf.raw_ops.ResourceApplyAdam(grad=dense, **handles, **constants)
+
+        if isinstance(gradient, Sparse):
+            tf.cond(
+                tf.size(gradient.dense, tf.int64) > 0,
+                lambda: run_kernel(gradient.dense),
+                lambda: step_table(gradient.rows, variable, m, v, constants),
+            )
+        else:
+            run_kernel(gradient)
 
     def _constants_in(self, dtype: tf.DType) -> dict[str, tf.Tensor]:
         def number(value: Any) -> tf.Tensor:

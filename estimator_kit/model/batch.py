@@ -10,6 +10,7 @@ from estimator_kit.core.errors import UsageError
 from estimator_kit.core.sharding import Share
 from estimator_kit.data.elements import count_rows, with_rows
 from estimator_kit.model.factors import Factoring, factor_gradient
+from estimator_kit.model.flipping import flip_products
 from estimator_kit.model.goals import Goal, goals_of
 from estimator_kit.model.loss_scale import LossScale
 from estimator_kit.model.losses import Term
@@ -113,7 +114,8 @@ class BatchFunction:
         self.gradients: list[Gradient] = []
         outputs = [self.totals.vector(self.dtype)]
         if call.scope.tape:
-            ops = tf.compat.v1.get_default_graph().get_operations()
+            graph = tf.compat.v1.get_default_graph()
+            ops = graph.get_operations()
             self.is_scaled = any(out.dtype == tf.float16 for op in ops for out in op.outputs)
             # Rows would pile up under accumulation, and XLA compiles anew for each count of them.
             is_one_round = max(call.spec.sync_replicas, 0) in (0, self._share.replicas)
@@ -121,6 +123,8 @@ class BatchFunction:
             with call.scope.tape.stop_recording():
                 for index, goal in enumerate(self.goals):
                     outputs += self._differentiate(call.scope.tape, index, goal)
+                if not self._model.config.xla:
+                    flip_products(graph)
         return outputs
 
     def _differentiate(self, tape: tf.GradientTape, index: int, goal: Goal) -> list[tf.Tensor]:

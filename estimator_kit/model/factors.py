@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from estimator_kit.core.sharding import Share
-from estimator_kit.model.packing import BUCKET_ELEMENTS
 
+_LEAST_ELEMENTS = 2**20
 _ID_BASE = 2**20  # An id travels as two digits, since a float32 cannot hold a large one.
 _MOST_PRODUCT_ROWS = 512
 _LEAST_SURVIVING_SHARE = 0.02  # Of terms that cancel. Below it, rounding would show in their sum.
@@ -22,6 +22,13 @@ class Summed(NamedTuple):
     """A factored gradient, summed over the replicas. One of its two forms is empty."""
 
     rows: tf.Tensor
+    dense: tf.Tensor
+
+
+class Sparse(NamedTuple):
+    """An embedding's gradient: the rows of distinct ids, unless the dense form is not empty."""
+
+    rows: tf.IndexedSlices
     dense: tf.Tensor
 
 
@@ -101,6 +108,12 @@ class Lookups(Factoring):
         parts = [tf.cast(part, self.dtype) for part in (_digits(distinct), sums)]
         return super().as_rows(tf.concat(parts, axis=1))
 
+    def sparse_times(self, summed: Summed, factor: tf.Tensor) -> Sparse:
+        """As `times`, but rows stay rows."""
+        ids, values = self._split(summed.rows)
+        values, dense = (tf.math.multiply_no_nan(part, factor) for part in (values, summed.dense))
+        return Sparse(tf.IndexedSlices(values, ids), dense)
+
     def _half_square(self, rows: tf.Tensor) -> tf.Tensor:
         return tf.nn.l2_loss(rows[:, 2:])
 
@@ -144,7 +157,7 @@ def factor_gradient(
     gradient: Any, weight: Any, variable: tf.Variable, dtype: tf.DType, share: Share
 ) -> tuple[Factoring, tf.Tensor] | None:
     """A gradient times `weight` as rows, if that can pay. A weight of zero silences NaN."""
-    if variable.shape.rank != 2 or variable.shape.num_elements() < BUCKET_ELEMENTS:
+    if variable.shape.rank != 2 or variable.shape.num_elements() < _LEAST_ELEMENTS:
         return None
     kind: type[Factoring]
     if isinstance(gradient, tf.IndexedSlices):

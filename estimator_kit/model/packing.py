@@ -4,39 +4,53 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-# A larger tensor gains nothing from company, so it travels alone and is never copied.
-BUCKET_ELEMENTS = 2**20
+CPU_BUCKET_ELEMENTS = 2**19  # gRPC copies a message several times, which is cheapest in cache.
+GPU_BUCKET_ELEMENTS = 6 * 2**20  # NCCL needs larger messages than gRPC to fill a link.
+_ALIGNMENT = 16  # TensorFlow copies the parts of a buffer unless all sizes divide by this.
+
+
+def buckets_of(sizes: Sequence[int], limit: int) -> list[list[int]]:
+    """Groups the indices of tensors. One of `limit` elements or more stays alone, and uncopied."""
+    buckets: list[list[int]] = [[]]
+    small, filled = buckets[0], 0
+    for index, size in enumerate(sizes):
+        if size >= limit:
+            buckets.append([index])
+            continue
+        if filled + size > limit and small:
+            small, filled = [], 0
+            buckets.append(small)
+        small.append(index)
+        filled += size
+    return [bucket for bucket in buckets if bucket]
 
 
 class Packing:
-    def __init__(self, shapes: Sequence[tf.TensorShape], limit: int = BUCKET_ELEMENTS) -> None:
+    def __init__(self, shapes: Sequence[tf.TensorShape], limit: int) -> None:
         self._shapes = [tf.TensorShape(shape) for shape in shapes]
         self._sizes = [shape.num_elements() for shape in self._shapes]
-        self._buckets: list[list[int]] = [[]]
-        small, filled = self._buckets[0], 0
-        for index, size in enumerate(self._sizes):
-            if size >= limit:
-                self._buckets.append([index])
-                continue
-            if filled + size > limit and small:
-                small, filled = [], 0
-                self._buckets.append(small)
-            small.append(index)
-            filled += size
-        self._buckets = [bucket for bucket in self._buckets if bucket]
-        self.sizes = [sum(self._sizes[index] for index in bucket) for bucket in self._buckets]
+        self._buckets = buckets_of(self._sizes, limit)
+        self._padded = list(self._sizes)
+        for index in (index for bucket in self._buckets if bucket[1:] for index in bucket):
+            self._padded[index] += -self._sizes[index] % _ALIGNMENT
+        self.sizes = [sum(self._padded[index] for index in bucket) for bucket in self._buckets]
 
     def pack(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        flats = [t if t.shape.rank == 1 else tf.reshape(t, [-1]) for t in tensors]
-        return [tf.concat([flats[index] for index in bucket], 0) for bucket in self._buckets]
+        def parts(index: int) -> list[tf.Tensor]:
+            tensor, gap = tensors[index], self._padded[index] - self._sizes[index]
+            flat = tensor if tensor.shape.rank == 1 else tf.reshape(tensor, [-1])
+            return [flat, tf.zeros([gap], flat.dtype)] if gap else [flat]
+
+        return [tf.concat([p for i in bucket for p in parts(i)], 0) for bucket in self._buckets]
 
     def unpack(self, buffers: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         tensors = {}
         for bucket, buffer in zip(self._buckets, buffers, strict=True):
-            parts = tf.split(buffer, [self._sizes[i] for i in bucket]) if bucket[1:] else [buffer]
+            parts = tf.split(buffer, [self._padded[i] for i in bucket]) if bucket[1:] else [buffer]
             for index, part in zip(bucket, parts, strict=True):
-                shape = self._shapes[index]
-                tensors[index] = part if part.shape == shape else tf.reshape(part, shape)
+                size, shape = self._sizes[index], self._shapes[index]
+                flat = part if size == self._padded[index] else part[:size]
+                tensors[index] = flat if flat.shape == shape else tf.reshape(flat, shape)
         return [tensors[index] for index in range(len(tensors))]
 
 

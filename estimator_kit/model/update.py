@@ -10,11 +10,12 @@ import tensorflow as tf
 from estimator_kit import _internals
 from estimator_kit.model.adam import apply_plain_adam, fused, is_plain_adam
 from estimator_kit.model.batch import BatchFunction
-from estimator_kit.model.factors import Factoring
+from estimator_kit.model.factors import Factoring, Lookups, Sparse
 from estimator_kit.model.loss_scale import LossScale
 from estimator_kit.model.mirrors import Mirror
 from estimator_kit.model.model import Model
 from estimator_kit.model.optimizers import build_optimizer, optimizer_state
+from estimator_kit.model.table_adam import can_step_tables
 from estimator_kit.model.totals import BATCHES
 
 
@@ -42,6 +43,15 @@ class _Sum:
         if self.factoring:
             return self.factoring.times(self.value, factor)
         return tf.math.multiply_no_nan(self.value, factor)
+
+    def dense(self, factor: tf.Tensor) -> tf.Tensor:
+        return tf.cast(self.times(factor), self.variable.dtype)
+
+    def sparse_or_dense(self, factor: tf.Tensor) -> Sparse | tf.Tensor:
+        table = self.factoring
+        if isinstance(table, Lookups) and table.dtype == self.variable.dtype and can_step_tables():
+            return table.sparse_times(self.value, factor)
+        return self.dense(factor)
 
 
 class Update:
@@ -178,13 +188,15 @@ class Update:
         factor = tf.where(go, factor, 0)
         keras_variables = self._batch.trace.call.scope.keras_variables
         variables = [keras_variables.get(id(one.variable), one.variable) for one in sums]
-        gradients = [tf.cast(one.times(factor), one.variable.dtype) for one in sums]
+        if is_plain_adam(optimizer, variables):
+            apply_plain_adam(
+                optimizer, [one.sparse_or_dense(factor) for one in sums], variables, go
+            )
+            return
+        gradients = [one.dense(factor) for one in sums]
 
         def apply() -> None:
             with fused(optimizer):
                 optimizer.apply(gradients, variables)
 
-        if is_plain_adam(optimizer, variables):
-            apply_plain_adam(optimizer, gradients, variables, go)
-        else:
-            tf.cond(go, apply, lambda: None)
+        tf.cond(go, apply, lambda: None)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from estimator_kit.cluster.cluster import Cluster
 from estimator_kit.compat.jobs import replicas
+from estimator_kit.compat.jobs.buckets import reducing_in_buckets
 from estimator_kit.compat.jobs.team import Handles, Team
 from estimator_kit.core.errors import UsageError
 from estimator_kit.core.log import waiting_for
@@ -32,6 +33,9 @@ class Lockstep(Team):
         self._roll_call = tf.raw_ops.Assert(condition=leavers < 0.5, data=[_A_WORKER_LEFT])
         with tf.control_dependencies([self._roll_call]):
             return [offer.get_value() for offer in offers]
+
+    def exchanging(self) -> AbstractContextManager[Any]:
+        return reducing_in_buckets(self._strategy)
 
     def train(self, spec: Any, hooks: Sequence[Any]) -> None:
         self._check_checkpoint()
