@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 from clusters import wait_until
 
+from estimator_kit.compat.jobs.history import read_eval_metrics
 from estimator_kit.storage.record import read_record
 
 pytestmark = pytest.mark.slow
@@ -204,6 +205,42 @@ def test_multi_worker_mirrored_strategy_matches_numpy(compat_job, tmp_path):
     np.testing.assert_allclose(saved(tmp_path, "batch_normalization/moving_mean"), mean, atol=1e-5)
 
 
+def mixed_gradients(folder):
+    """They are sparse, of two types, and too large for a bucket. One needs no batch."""
+    config = tf.estimator.RunConfig(
+        folder, train_distribute=tf.distribute.MultiWorkerMirroredStrategy()
+    )
+    rank, graphs = config.global_id_in_cluster, []
+
+    def model_fn(features, labels, mode):
+        def ones(name, shape, dtype=tf.float32):
+            return v1.get_variable(name, shape, dtype, v1.ones_initializer())
+
+        looked_up = tf.gather(ones("table", [3, 2]), [rank]) * features[0, 0]
+        double = tf.cast(ones("double", [], tf.float64), tf.float32) * features[0, 0]
+        loss = loss_of(features, labels) + tf.reduce_sum(looked_up) + double
+        loss = v1.losses.compute_weighted_loss(loss + tf.nn.l2_loss(ones("large", [2**19])))
+        step = v1.train.get_global_step()
+        train_op = v1.train.GradientDescentOptimizer(RATE).minimize(loss, step)
+        graphs.append(loss.graph)
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
+
+    estimator = tf.estimator.Estimator(model_fn, config=config)
+    estimator.train(lambda: batches().shard(2, rank).take(5 - rank))
+    ops = [op for op in graphs[0].get_operations() if op.type == "CollectiveReduceV2"]
+    return [op.inputs[0].shape.num_elements() for op in ops]
+
+
+def test_mirrored_workers_exchange_mixed_gradients_in_buckets(compat_job, tmp_path):
+    sizes = compat_job(mixed_gradients, {"worker": 2}, folder=tmp_path).start().succeed()
+    assert sorted(size for size in sizes if size > 1) == [3 + 1, 2**19]
+    np.testing.assert_allclose(weights_in(tmp_path), reference(4, 2), atol=1e-5)
+    moves = RATE * X[:32:BATCH, 0].reshape(4, 2).sum(0) / 2
+    np.testing.assert_allclose(saved(tmp_path, "table")[:, 0], [*(1 - moves), 1], atol=1e-5)
+    np.testing.assert_allclose(saved(tmp_path, "double"), 1 - moves.sum(), atol=1e-5)
+    np.testing.assert_allclose(saved(tmp_path, "large"), (1 - RATE) ** 4, atol=1e-5)
+
+
 def test_an_early_stop_reaches_all_mirrored_workers(compat_job, tmp_path):
     options = {"folder": tmp_path, "goals": [None], "kind": "all-reduce", "stop_below": 0.1}
     shape = {"worker": 2, "evaluator": 1}
@@ -225,11 +262,20 @@ def test_parameter_server_strategy_trains_on_the_ps(compat_job, tmp_path):
     [("async", {"chief": 1, "ps": 1}, "ps 0"), ("all-reduce", {"worker": 2}, "worker 1")],
 )
 def test_losing_a_needed_task_ends_the_job_for_a_retry(compat_job, tmp_path, kind, shape, victim):
-    job = compat_job(program, shape, folder=tmp_path, goals=[None], kind=kind, pause=0.5).start()
-    wait_until(lambda: (tmp_path / "checkpoint").exists(), what=lambda: job.output)
+    job = compat_job(program, shape, folder=tmp_path, goals=[None], kind=kind, pause=0.1).start()
+    wait_until(
+        lambda: tf.train.latest_checkpoint(tmp_path) and saved(tmp_path, "global_step"),
+        what=lambda: job.output,
+    )
     job[victim].send(signal.SIGKILL)
     assert job.chief.wait(60) == 138, job.output
     assert f"Lost {victim}" in job.chief.output
+
+    step, workers = int(saved(tmp_path, "global_step")), shape.get("worker", 1)
+    assert job.start(goals=[step + 3]).succeed()["steps"] == 3
+    expected = reference(3, workers, start=reference(step, workers))
+    np.testing.assert_allclose(weights_in(tmp_path), expected, atol=1e-5)
+    assert exported_steps(tmp_path) == [step + 3]
 
 
 def test_an_error_on_one_task_ends_all(compat_job, tmp_path):
@@ -258,7 +304,7 @@ def test_a_lone_task_says_why_it_gives_up(compat_job, tmp_path, kind, task, code
     assert message in job.output
 
 
-def standard(folder, steps, sync_replicas=0, strategy=None, clip_norm=1.0):
+def standard(folder, steps, sync_replicas=0, strategy=None, clip_norm=1.0, **options):
     from estimator_kit import HParams, compat
 
     def model_fn(features, labels, mode, params):
@@ -295,11 +341,12 @@ def standard(folder, steps, sync_replicas=0, strategy=None, clip_norm=1.0):
         eval_start_delay_secs=0,
         final_eval_timeout_secs=1,
         config=config,
+        **options,
     )
 
 
-def adam_reference(steps, batches_per_step, clip_norm=1.0):
-    weights, first, second, size = np.zeros(4), 0, 0, BATCH * batches_per_step
+def adam_reference(steps, batches_per_step, clip_norm=1.0, start=(0, 0, 0, 0)):
+    weights, first, second, size = np.array(start, float), 0, 0, BATCH * batches_per_step
     for step in range(1, steps + 1):
         inputs = np.c_[X, np.ones(len(X))][(step - 1) * size :][:size]
         gradient = 2 * inputs.T @ (inputs @ weights - Y[(step - 1) * size :][:size, 0]) / size
@@ -331,3 +378,14 @@ def test_train_and_eval_clips_the_average_on_any_shape(compat_job, tmp_path, sha
     assert "100% 6/6" in job.chief.output
     assert "ETA" in job.chief.output
     assert job.output.count("Exported by") == job.chief.output.count("Exported by") == 1
+
+
+def test_a_cluster_starts_warm_and_evaluates_every_few_steps(compat_job, in_compat, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    in_compat(standard, folder=first, steps=2)
+    options = {"folder": second, "steps": 6, "warm_start_from": str(first), "eval_every_steps": 2}
+    job = compat_job(standard, WITH_PS, **options).start()
+    job.succeed()
+    expected = adam_reference(6, 2, start=adam_reference(2, 1))
+    np.testing.assert_allclose(weights_in(second), expected, atol=1e-5)
+    assert list(read_eval_metrics(f"{second}/eval")) == [2, 4, 6]

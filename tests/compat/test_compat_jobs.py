@@ -40,6 +40,28 @@ def test_the_last_checkpoint_is_exported_once_and_a_restart_keeps_the_best(in_co
     assert exported == [[6], [6, 9], [6, 9]]
 
 
+def dying_in_an_export(folder):
+    import tensorflow as tf
+    from jobs import Noting, estimator_in, rows
+
+    class Dying(Noting):
+        def export(self, **arguments):
+            raise KeyboardInterrupt
+
+    def run(exporter):
+        specs = tf.estimator.TrainSpec(rows, 3), tf.estimator.EvalSpec(rows, 1, exporters=exporter)
+        tf.estimator.train_and_evaluate(estimator_in(folder), *specs)
+        return [[result["global_step"], is_final] for *_, result, is_final in exporter.calls]
+
+    with pytest.raises(KeyboardInterrupt):
+        run(Dying())
+    return [run(Noting()), run(Noting())]
+
+
+def test_a_restart_makes_up_a_last_export_once(in_compat, tmp_path):
+    assert in_compat(dying_in_an_export, folder=tmp_path) == [[[3, True]], []]
+
+
 def standard_errors(folder):
     import tensorflow as tf
     from jobs import rows

@@ -32,9 +32,7 @@ def make_early_stopping_hook(
         raise UsageError("Give run_every_secs or run_every_steps, and None for the other.")
     if not estimator.config.is_chief:
         return _HeedStopFlag()
-    return _RaiseStopFlag(
-        should_stop_fn, _v1.train.SecondOrStepTimer(run_every_secs, run_every_steps)
-    )
+    return _RaiseStopFlag(should_stop_fn, run_every_secs, run_every_steps)
 
 
 def stop_if_higher_hook(
@@ -153,8 +151,11 @@ def _stop_flag() -> Any:
 
 
 class _RaiseStopFlag(_v1.train.SessionRunHook):  # type: ignore[name-defined]
-    def __init__(self, should_stop: Callable[[], bool], timer: Any) -> None:
-        self._should_stop, self._timer = should_stop, timer
+    def __init__(
+        self, should_stop: Callable[[], bool], every_secs: float | None, every_steps: int | None
+    ) -> None:
+        self._should_stop, self._counts_steps = should_stop, every_steps is not None
+        self._timer = _v1.train.SecondOrStepTimer(every_secs, every_steps)
 
     def begin(self) -> None:
         self._timer.reset()
@@ -165,11 +166,16 @@ class _RaiseStopFlag(_v1.train.SessionRunHook):  # type: ignore[name-defined]
         session.run(self._lower)  # A restored flag would stop the other workers at once.
 
     def before_run(self, run_context: Any) -> Any:
-        return _v1.train.SessionRunArgs(self._step)
+        if not self._counts_steps:
+            return _v1.train.SessionRunArgs(self._step)
+        # Fetched beside the train_op, the step is read before or after its increment, by chance.
+        self._step_before = run_context.session.run(self._step)
+        return None
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        if self._timer.should_trigger_for_step(run_values.results):
-            self._timer.update_last_triggered_step(run_values.results)
+        step = self._step_before if self._counts_steps else run_values.results
+        if self._timer.should_trigger_for_step(step):
+            self._timer.update_last_triggered_step(step)
             if self._should_stop():
                 run_context.session.run(self._raise)
                 run_context.request_stop()

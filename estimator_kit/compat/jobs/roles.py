@@ -1,5 +1,6 @@
 """`train_and_evaluate`: what each kind of task does."""
 
+import os
 from typing import Any
 
 from estimator_kit.compat.estimator import Estimator
@@ -8,6 +9,7 @@ from estimator_kit.compat.jobs.scoring import Result, ScoreAfterSaving, Scorer
 from estimator_kit.compat.jobs.specs import EvalSpec, TrainSpec
 from estimator_kit.core.errors import Interrupted
 from estimator_kit.core.log import log
+from estimator_kit.storage import files
 
 _FINISHED_TIMEOUT_SECS = 60.0
 
@@ -41,6 +43,7 @@ class Job:
     ) -> None:
         self._estimator, self._config, self._spec = estimator, estimator.config, train_spec
         self._final_eval_timeout_secs = final_eval_timeout_secs
+        self._exports_pending = os.path.join(estimator.model_dir, "exports_pending")
         self.scorer = Scorer(estimator, eval_spec)
 
     def run(self) -> Result | None:
@@ -55,7 +58,9 @@ class Job:
             if config.cluster_spec:
                 return self._lead()
             first_step = self._train(ScoreAfterSaving(self.scorer, self._spec.max_steps))
-            return self._recall(first_step) or self._score_last()
+            result = self._recall(first_step) or self._score_last()
+            files.remove(self._exports_pending)
+            return result
 
     def _lead(self) -> Result:
         ledger = evaluator.Ledger(self._estimator, self._spec.max_steps)
@@ -73,6 +78,7 @@ class Job:
                 or ledger.await_evaluator(step, self._final_eval_timeout_secs)
                 or self._score_last()
             )
+            files.remove(self._exports_pending)
             ledger.finish(result)
         return result
 
@@ -103,6 +109,9 @@ class Job:
         if self._is_trained():
             servers.skip_run(self._config)
             return first_step
+        if self._config.is_chief and self.scorer.spec.exporters:
+            files.make_folder(self._estimator.model_dir)
+            files.write(self._exports_pending, "")
         self._estimator.train(
             input_fn=spec.input_fn,
             hooks=spec.hooks,
@@ -113,8 +122,9 @@ class Job:
 
     def _recall(self, first_step: int) -> Result | None:
         """A job that had finished before is not evaluated and exported again."""
-        is_unchanged = self._estimator._saved_step() == first_step
-        return self.scorer.recall(first_step) if is_unchanged else None
+        if self._estimator._saved_step() != first_step or files.exists(self._exports_pending):
+            return None
+        return self.scorer.recall(first_step)
 
     def _score_last(self) -> Result:
         return self.scorer.score(self._estimator.latest_checkpoint(), is_final=True)

@@ -1,6 +1,7 @@
 """Running a TRAIN graph in a session. Subclasses do it together with other tasks."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import tensorflow as tf
@@ -37,6 +38,10 @@ class Team:
     def next_batches(self, iterator: Any, count: int) -> list[Any]:
         """A batch for each of this task's replicas, under a strategy."""
         return replicas.next_batches(iterator, count)
+
+    def exchanging(self) -> AbstractContextManager[Any]:
+        """The context in which the replicas' graph is built."""
+        return nullcontext()
 
     def train(self, spec: Any, hooks: Sequence[Any]) -> None:
         with self.session(spec, hooks) as session:

@@ -59,7 +59,8 @@ def _train_in(
         step = estimator._create_and_assert_global_step(graph)
         if strategy:
             _internals.set_global_step_read(tf.identity(strategy.extended.read_var(step)))
-            spec, input_hooks = replicas.training(estimator, input_fn, team.next_batches)
+            with team.exchanging():
+                spec, input_hooks = replicas.training(estimator, input_fn, team.next_batches)
         else:
             _internals.global_step_read()
             features, labels, input_hooks = estimator._get_features_and_labels_from_input_fn(

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow_estimator.python.estimator import early_stopping
 
 v1 = tf.compat.v1
+STEP_AS_HOOKS_READ_IT = "global_step_read_op_cache"
 RANDOM = np.random.RandomState(0)
 X = RANDOM.normal(size=(48, 3)).astype("float32")
 Y = X @ np.float32([[1], [-2], [0.5]])
@@ -30,7 +31,9 @@ def model_fn(features, labels, mode, params):
         return tf.estimator.EstimatorSpec(mode, predictions=output)
     loss = v1.losses.mean_squared_error(labels, output)
     v1.summary.scalar("norm", tf.norm(weights))
-    with tf.control_dependencies(v1.get_collection(v1.GraphKeys.SUMMARIES)):
+    # TensorFlow's summary hook fetches these, and they would race with the update.
+    fetched = v1.get_collection(v1.GraphKeys.SUMMARIES) + v1.get_collection(STEP_AS_HOOKS_READ_IT)
+    with tf.control_dependencies(fetched):
         optimizer = v1.train.GradientDescentOptimizer(0.05)
         train_op = optimizer.minimize(loss, v1.train.get_global_step())
     return tf.estimator.EstimatorSpec(
