@@ -79,12 +79,12 @@ def positions() -> np.ndarray:
 
 
 STANDARD = (
-    Workload("mlp", (784,), (3000, 600), widths=(64,)),
-    Workload("deep", (128,), (300, 100), 1e-4, (128,) * 48, "tanh"),
-    Workload("wide", (1024,), (50, 20), 1e-4, (2048,) * 3),
-    Workload("cnn", (28, 28, 1), (250, 100)),
-    Workload("embedding", (20,), (40, 20), 1e-2, (64,), vocabulary=TABLE_ROWS),
-    Workload("transformer", (TOKENS,), (80, 40), vocabulary=VOCABULARY),
+    Workload("mlp", (784,), (6000, 1200), widths=(64,)),
+    Workload("deep", (128,), (600, 200), 1e-4, (128,) * 48, "tanh"),
+    Workload("wide", (1024,), (100, 40), 1e-4, (2048,) * 3),
+    Workload("cnn", (28, 28, 1), (500, 200)),
+    Workload("embedding", (20,), (80, 40), 1e-2, (64,), vocabulary=TABLE_ROWS),
+    Workload("transformer", (TOKENS,), (160, 80), vocabulary=VOCABULARY),
 )
 # Only for the time to the first step: it is too deep to learn.
 DEEPER = Workload("deeper", (128,), (20, 20), 1e-5, (128,) * 480, "tanh")
