@@ -188,7 +188,8 @@ def case_subclass_with_tensor_inputs(folder):
             return layers_model({"x": features * params["scale"]}, labels, mode, {})
 
     def tensors(count, params, config):
-        return tf.constant(X[:count] + params["scale"] + config.tf_random_seed), Y[:count]
+        # A large shift would saturate tanh, and batch norm then magnifies each CPU's rounding.
+        return tf.constant(X[:count] + params["scale"] / config.tf_random_seed), Y[:count]
 
     estimator = Scaled(0.5)
     estimator.params["scale"] = 100
