@@ -109,11 +109,13 @@ def test_a_missing_task_is_named(job, tmp_path):
     leaderless = job(plain_job, shape, folder=tmp_path, startup_timeout_secs=7).start(
         "worker 0", "ps 0"
     )
-    assert started.start("chief 0", "worker 0").codes() == leaderless.codes() == [138, 138]
+    # The worker gives up first, and the chief must not blame it for that.
+    started.start("chief 0", startup_timeout_secs=10).start("worker 0")
+    assert started.codes() == leaderless.codes() == [138, 138]
     missing = f"worker 1 ({started.cluster['worker'][1]}), ps 0 ({started.cluster['ps'][0]})"
-    for task in started.tasks.values():
+    for task, secs in zip(started.tasks.values(), (10, 7), strict=True):
         assert f"Waiting for {missing} to start" in task.output
-        assert f"startup_timeout_secs=7 waiting for {missing}" in task.output
+        assert f"startup_timeout_secs={secs} waiting for {missing}" in task.output
     assert all("waiting for chief 0" in task.output for task in leaderless.tasks.values())
 
 
@@ -238,7 +240,8 @@ def test_a_signal_to_any_role_stops_the_job(job, tmp_path, victim):
 def test_a_task_that_gave_up_early_may_come_back(job, tmp_path):
     started = job(plain_job, {"worker": 3}, folder=tmp_path).start("worker 0")
     assert started.start("worker 1", startup_timeout_secs=2)["worker 1"].wait() == 138
-    started.start("worker 2", "worker 1").succeed()
+    started.start("worker 2").chief.wait_for(f"worker 1 ({started.cluster['worker'][1]}) to start")
+    started.start("worker 1").succeed()
 
 
 def test_a_task_that_is_restarted_after_the_end_exits_too(job, tmp_path):

@@ -66,11 +66,16 @@ class Roster:
                 self._hear(member, card)
                 self._check_pulse(member, WARY_PATIENCE if is_wary else PATIENCE)
         present = [member.card for member in self.members if member.card and not member.is_gone]
-        own.missing = [f"{m.task} ({m.task.address})" for m in self.members if self._is_missing(m)]
+        own.missing = [f"{member.task} ({member.task.address})" for member in self._awaited()]
         self._is_complete |= not own.missing
         own.admitted = [card.token for card in present] if self._is_complete else []
         reported = [m.card.failure for m in self.members if m.card and m.card.failure]
         own.failures = [*reported, *map(dataclasses.asdict, self._losses)]
+
+    def _awaited(self) -> list[Member]:
+        """A task that gave up waiting is not the cause, until it is all that is missing."""
+        missing = [member for member in self.members if self._is_missing(member)]
+        return [m for m in missing if not (m.card and m.card.has_left)] or missing
 
     def _is_missing(self, member: Member) -> bool:
         """Until all have come, a task that gave up or died may yet be restarted."""
