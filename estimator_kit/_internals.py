@@ -346,6 +346,21 @@ def set_native_log_level(level: int) -> bool:
     return False
 
 
+class RetryingSession(tf.compat.v1.Session):
+    """Repeats a call that its one server refused, where `_request_ids` cannot prevent that.
+
+    `run` is too late for that: it parses the error, which quotes the feeds, in quadratic time.
+    """
+
+    def _call_tf_sessionrun(self, *args: Any) -> Any:
+        while True:
+            try:
+                return super()._call_tf_sessionrun(*args)
+            except tf.errors.AbortedError as error:
+                if "request was received twice" not in error.message:
+                    raise
+
+
 def ops_are_deterministic() -> bool:
     """`enable_op_determinism` has no public counterpart that reads the setting."""
     return config.is_op_determinism_enabled()

@@ -1,10 +1,13 @@
 import logging
 import os
+import shutil
 import signal
+import subprocess
+import sys
 from contextlib import suppress
 
 import pytest
-from clusters import Job, Task, Zygote, request_for
+from clusters import TESTS, Job, Task, Zygote, request_for
 
 from estimator_kit.cli.isolation import enter_private_network
 from estimator_kit.core.log import log
@@ -28,6 +31,17 @@ def compat_zygote():
     started = Zygote(compat=True)
     yield started
     started.close()
+
+
+@pytest.fixture(scope="session")
+def repeating_seeds(tmp_path_factory):
+    """A task's `environ`, in which TensorFlow's request ids repeat every few calls."""
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("This needs Linux and a C compiler.")
+    library = tmp_path_factory.mktemp("preload") / "repeating_seeds.so"
+    command = ["cc", "-shared", "-fPIC", "-pthread", "-o", library, TESTS / "repeating_seeds.c"]
+    subprocess.run(command, check=True, timeout=60)
+    return {"LD_PRELOAD": str(library)}
 
 
 @pytest.fixture

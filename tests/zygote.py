@@ -1,7 +1,7 @@
 """Imports TensorFlow once, then forks a task for each request, which saves seconds per task.
 
 A task is a process like any other: it has its own TensorFlow runtime, and exits as programs do.
-With --compat, the tasks have tf.estimator installed.
+With --compat, the tasks have tf.estimator installed. A task that has a preload starts afresh.
 """
 
 import importlib
@@ -44,6 +44,8 @@ def serve():
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.setsid()
         if not (pid := os.fork()):
+            if "LD_PRELOAD" in request["environ"]:
+                os.execve(sys.executable, [*sys.orig_argv, line], os.environ | request["environ"])
             return request
         publish(request["stem"] + ".pid", str(pid))
         code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
@@ -70,6 +72,6 @@ def run(request):
     publish(request["stem"] + ".result", json.dumps(plain(result, "The result")))
 
 
-if __name__ == "__main__" and (request := serve()):
+if __name__ == "__main__" and (request := json.loads(sys.argv[1]) if sys.argv[1:] else serve()):
     sys.path += [str(Path(__file__).parent / name) for name in ("compat", "compat/programs")]
     run(request)

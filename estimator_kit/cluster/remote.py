@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_kit import _internals
 from estimator_kit.core.topology import Task, Topology
 
 _v1 = tf.compat.v1
@@ -23,7 +24,7 @@ class Server:
         return cls(task.address, topology.device_of(task))
 
 
-class _Session(tf.compat.v1.Session):
+class _Session(_internals.RetryingSession):
     def __del__(self) -> None:
         """Closing would wait out the whole time-out if the server has gone."""
 

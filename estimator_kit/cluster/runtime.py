@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_kit import _internals
+from estimator_kit import _internals, _request_ids
 from estimator_kit.core.errors import KitError, UsageError
 from estimator_kit.core.noise import wants_quiet
 from estimator_kit.core.topology import Topology
@@ -75,6 +75,7 @@ def _sees_whole_node(gpus: int) -> bool:
 
 
 def _start_server(topology: Topology) -> Any:
+    _request_ids.use_shared_generator()
     if topology.role == "ps":
         index = topology.ps.index(topology.task)
         own = tf.train.ClusterSpec({"ps": {index: topology.task.address}})

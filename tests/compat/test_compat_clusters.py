@@ -278,6 +278,15 @@ def test_losing_a_needed_task_ends_the_job_for_a_retry(compat_job, tmp_path, kin
     assert exported_steps(tmp_path) == [step + 3]
 
 
+@pytest.mark.parametrize(("kind", "shape"), [("sync", WITH_PS), ("all-reduce", {"worker": 2})])
+def test_repeated_thread_seeds_cost_no_step(compat_job, repeating_seeds, tmp_path, kind, shape):
+    options = {"folder": tmp_path, "goals": [None], "kind": kind, "shares": [20, 20]}
+    job = compat_job(program, shape, pause=0.05, **options).start(environ=repeating_seeds)
+    assert job.succeed()["steps"] == saved(tmp_path, "global_step") == 20
+    if kind == "all-reduce":  # Otherwise, timing decides which batches meet in an update.
+        np.testing.assert_allclose(weights_in(tmp_path), reference(20, 2), atol=1e-5)
+
+
 def test_an_error_on_one_task_ends_all(compat_job, tmp_path):
     shape = WITH_PS | {"evaluator": 1}
     job = compat_job(program, shape, folder=tmp_path, goals=[None], fails="worker")
