@@ -10,6 +10,7 @@ import subprocess
 import time
 
 import keras
+import psutil
 import pytest
 import tensorflow as tf
 from clusters import Zygote, wait_until
@@ -166,18 +167,27 @@ def test_an_error_on_one_task_shows_on_all(job, tmp_path, place):
     assert json.loads((tmp_path / "run.json").read_text())["state"] == "failed"
 
 
-def test_a_second_job_is_refused_but_a_dead_one_blocks_nobody(job, tmp_path):
+@pytest.mark.parametrize("is_saving", [False, True])
+def test_a_second_job_is_refused_but_a_dead_one_blocks_nobody(job, tmp_path, is_saving):
+    def freeze():
+        """To a restart on another machine, this is what a dead job is."""
+        first.send(signal.SIGCONT)
+        time.sleep(0.005)
+        first.send(signal.SIGSTOP)
+        wait_until(lambda: psutil.Process(first.pid).status() == psutil.STATUS_STOPPED)
+        return any(tmp_path.glob("model.ckpt*tempstate*")) == is_saving
+
     first = job(noisy_job, {"worker": 1}, folder=tmp_path, steps=10**6).start().chief
     first.wait_for("at step 40")
     with pytest.raises(ValueError, match=f"Another job .process {first.pid} "):
         noisy_job(tmp_path)
     assert first.code is None
-    first.send(signal.SIGSTOP)  # To a restart on another machine, this is what a dead job is.
+    wait_until(freeze)
     step = checkpoint_steps(tmp_path)[-1]
     second = job(noisy_job, {"worker": 1}, folder=tmp_path, steps=10**6).start().chief
     second.wait_for(f"Resuming from step {step}")
     first.send(signal.SIGCONT)
-    assert first.wait(30) == 1 and "Another job" in first.output
+    assert first.wait(30) == 1 and "Another job" in first.output, first.output
     assert second.code is None
 
 

@@ -83,6 +83,15 @@ class Keeper:
                 reason = (str(error) or type(error).__name__)[-2000:]
                 self.record(state, reason, step or self._record["step"], exit_code=code)
 
+    def explain(self, error: BaseException) -> BaseException:
+        """A job that takes over removes this one's unfinished files, which fails their write."""
+        if isinstance(error, StorageError):
+            try:
+                self._lease.check(now=True)
+            except UsageError as takeover:
+                return takeover
+        return error
+
     def check(self) -> None:
         self._lease.check()
 

@@ -49,6 +49,7 @@ def run_worker(plan: Plan, model: Model, cluster: Cluster) -> dict[str, Any] | N
         except BaseException as raised:
             error = cluster.explain(raised)
             if keeper:
+                error = keeper.explain(error)
                 keeper.record_error(error, loop.progress.step if loop else None)
             if loop:
                 loop.abandon(error)
