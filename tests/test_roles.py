@@ -1,6 +1,7 @@
 """Every role does its part, and every task ends by itself."""
 
 import json
+import os
 import signal
 import time
 
@@ -8,6 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from clusters import wait_until
 from models import (
     Dawdle,
     StopAt,
@@ -34,8 +36,13 @@ def end_somehow(folder, ending):
     def input_fn(split, batch_size):
         return ordered_input(split, batch_size).take(60 if ending == "input" else -1)
 
+    class Gate(Dawdle):
+        def after_steps(self, report):
+            super().after_steps(report)
+            wait_until(lambda: report.step < 10 or os.path.exists(f"{folder}/go"))
+
     is_last = ek.RunConfig().task_type == "worker" and ek.RunConfig().task_id == 1
-    hooks = [Dawdle(0.2), *([StopAt(20)] if ending == "hook" and is_last else [])]
+    hooks = [Gate(), *([StopAt(20)] if ending == "hook" and is_last else [])]
     options = {"save_checkpoints_steps": 5, "exporters": ek.FinalExporter()}
     return train(folder, 20 if ending == "steps" else 99, input_fn=input_fn, hooks=hooks, **options)
 
@@ -43,6 +50,8 @@ def end_somehow(folder, ending):
 @pytest.mark.parametrize("ending", ["steps", "input", "hook"])
 def test_all_roles_end_unaided(job, tmp_path, ending):
     started = job(end_somehow, FULL_CLUSTER, folder=tmp_path, ending=ending).start()
+    started["evaluator 0"].wait_for("eval_start_delay_secs=1e+06 has not passed")
+    (tmp_path / "go").touch()
     started.chief.wait_for("at step 20.")
     started.succeed(30)
     weights, _ = numpy_adam(updates_of(3, 20))
@@ -53,7 +62,6 @@ def test_all_roles_end_unaided(job, tmp_path, ending):
     assert scalars(tmp_path / "eval", "loss") == [(20, loss)]
     assert exported_steps(tmp_path, "final") == [20]
     assert "Evaluated" not in started.chief.output
-    assert "eval_start_delay_secs=1e+06 has not passed" in started["evaluator 0"].output
     assert "does not need this ps task" in started["ps 0"].output
 
 
@@ -117,6 +125,12 @@ def test_a_missing_task_is_named(job, tmp_path):
         assert f"Waiting for {missing} to start" in task.output
         assert f"startup_timeout_secs={secs} waiting for {missing}" in task.output
     assert all("waiting for chief 0" in task.output for task in leaderless.tasks.values())
+
+
+def test_a_chief_that_gives_up_at_once_names_the_missing_too(job, tmp_path):
+    started = job(plain_job, {"worker": 2}, folder=tmp_path, startup_timeout_secs=1e-6)
+    assert started.start("worker 0").codes() == [138]
+    assert f"waiting for worker 1 ({started.cluster['worker'][1]})." in started.output
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,8 @@ class Watch:
         self.card = Card(uuid.uuid4().hex[:8], devices)
         self.chief: Card | None = self.card if topology.is_chief else None
         self.roster = Roster(topology) if topology.is_chief else None
+        if self.roster:  # All are missing until the board first answers.
+            self.roster.update([None] * len(self.roster.members), self.card)
         self.run = 0  # The number of the run in progress, if there is one.
         self._is_admitted = False
         self._chief_lost: Failure | None = None
