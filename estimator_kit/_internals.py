@@ -350,6 +350,7 @@ class RetryingSession(tf.compat.v1.Session):
     """Repeats a call that its one server refused, where `_request_ids` cannot prevent that.
 
     `run` is too late for that: it parses the error, which quotes the feeds, in quadratic time.
+    A call that was resent after a broken connection is refused too, so any call may run twice.
     """
 
     def _call_tf_sessionrun(self, *args: Any) -> Any:

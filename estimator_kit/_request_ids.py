@@ -9,8 +9,8 @@ other parts fail, or wait for ever. No setting changes any of this.
 import ctypes
 import functools
 import os
+import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -37,8 +37,9 @@ def use_shared_generator() -> None:
             return
         library = ctypes.CDLL(os.path.join(tf.sysconfig.get_lib(), _LIBRARY))
         # The link is filled in at its first use. A fork would inherit this thread's generator.
-        with ThreadPoolExecutor(1) as other_thread:
-            other_thread.submit(getattr(library, _DRAW_ID))
+        first_use = threading.Thread(target=getattr(library, _DRAW_ID))
+        first_use.start()
+        first_use.join()
         old, new = (
             ctypes.cast(getattr(library, name), ctypes.c_void_p).value
             for name in (_THREADS_GENERATOR, _SHARED_GENERATOR)

@@ -110,7 +110,7 @@ class Job:
         self.names = [f"{job} {index}" for job, count in jobs.items() for index in range(count)]
         self.tasks, self._started = {}, []
 
-    def start(self, *names, zygote=None, environ=None, **changes):
+    def start(self, *names, zygote=None, preload=None, **changes):
         for name in names or self.names:
             job, index = name.split()
             config = {"cluster": self.cluster, "task": {"type": job, "index": int(index)}}
@@ -119,7 +119,7 @@ class Job:
                 self._arguments | changes,
                 self._devices,
                 TF_CONFIG=json.dumps(config),
-                **environ or {},
+                **({"LD_PRELOAD": preload} if preload else {}),
             )
             stem = self._folder / f"{next(self._serial)}-{job}{index}"
             self.tasks[name] = Task(zygote or self._zygote, stem, request)

@@ -35,13 +35,13 @@ def compat_zygote():
 
 @pytest.fixture(scope="session")
 def repeating_seeds(tmp_path_factory):
-    """A task's `environ`, in which TensorFlow's request ids repeat every few calls."""
+    """A task's `preload`, under which TensorFlow's request ids repeat every few calls."""
     if sys.platform != "linux" or not shutil.which("cc"):
         pytest.skip("This needs Linux and a C compiler.")
     library = tmp_path_factory.mktemp("preload") / "repeating_seeds.so"
     command = ["cc", "-shared", "-fPIC", "-pthread", "-o", library, TESTS / "repeating_seeds.c"]
     subprocess.run(command, check=True, timeout=60)
-    return {"LD_PRELOAD": str(library)}
+    return str(library)
 
 
 @pytest.fixture

@@ -43,9 +43,9 @@ def count_in_three_ways():
     return results | {"mended": count(plain)}
 
 
-def test_either_remedy_runs_every_call_once(job, repeating_seeds):
+def test_either_remedy_loses_no_call(job, repeating_seeds):
     started = job(count_in_three_ways, {"worker": 1, "ps": 1})
-    assert started.start("ps 0", environ=repeating_seeds).codes() == [0], started.output
+    assert started.start("ps 0", preload=repeating_seeds).codes() == [0], started.output
     totals, in_full = started["ps 0"].result, list(range(1, CALLS + 1))
     assert totals["plain"] == in_full[: len(totals["plain"])] != in_full
     assert totals["retried"] == totals["mended"] == in_full
@@ -70,7 +70,7 @@ def ids_of_forks(is_mended_first):
 @pytest.mark.parametrize("is_mended_first", [False, True])
 def test_forked_tasks_draw_different_ids(job, repeating_seeds, is_mended_first):
     started = job(ids_of_forks, {"worker": 1}, is_mended_first=is_mended_first)
-    first, second = started.start(environ=repeating_seeds).succeed()
+    first, second = started.start(preload=repeating_seeds).succeed()
     assert first != second
 
 
@@ -79,14 +79,14 @@ def unhurried_job(folder):
 
 
 def test_a_healthy_chief_is_not_taken_for_a_restarted_one(job, repeating_seeds, tmp_path):
-    job(unhurried_job, {"worker": 2}, folder=tmp_path).start(environ=repeating_seeds).succeed()
+    job(unhurried_job, {"worker": 2}, folder=tmp_path).start(preload=repeating_seeds).succeed()
     np.testing.assert_allclose(linear_weights(tmp_path), numpy_adam(updates_of(2))[0], atol=1e-4)
 
 
 def test_backup_workers_count_each_gradient_once(job, repeating_seeds, tmp_path):
     folder, stop_file = tmp_path / "run", tmp_path / "stop"
     started = job(counting_job, {"worker": 3}, folder=folder, stop_file=stop_file)
-    started.start(environ=repeating_seeds)
+    started.start(preload=repeating_seeds)
     wait_until(lambda: counts(started.chief).sum() >= 20, 180, lambda: started.output)
     stop_file.touch()
     steps, tensors = started.succeed(60)["global_step"], saved(folder)

@@ -147,7 +147,7 @@ def test_asynchronous_workers_use_all_input_and_every_task_exits(compat_job, tmp
 
 def test_sync_replicas_match_numpy_over_two_calls(compat_job, tmp_path):
     # The pause keeps a fast worker from taking a second turn before the other takes its first.
-    options = {"folder": tmp_path, "goals": [6, 9], "kind": "sync", "pause": 0.05}
+    options = {"folder": tmp_path, "goals": [6, 9], "kind": "sync", "pause": 0.3}
     job = compat_job(program, {"master": 1, "worker": 1, "ps": 1}, **options).start()
     assert job.succeed()["result"]["global_step"] == 9
     expected = reference(3, 2, start=reference(6, 2))
@@ -281,7 +281,7 @@ def test_losing_a_needed_task_ends_the_job_for_a_retry(compat_job, tmp_path, kin
 @pytest.mark.parametrize(("kind", "shape"), [("sync", WITH_PS), ("all-reduce", {"worker": 2})])
 def test_repeated_thread_seeds_cost_no_step(compat_job, repeating_seeds, tmp_path, kind, shape):
     options = {"folder": tmp_path, "goals": [None], "kind": kind, "shares": [20, 20]}
-    job = compat_job(program, shape, pause=0.05, **options).start(environ=repeating_seeds)
+    job = compat_job(program, shape, pause=0.05, **options).start(preload=repeating_seeds)
     assert job.succeed()["steps"] == saved(tmp_path, "global_step") == 20
     if kind == "all-reduce":  # Otherwise, timing decides which batches meet in an update.
         np.testing.assert_allclose(weights_in(tmp_path), reference(20, 2), atol=1e-5)
@@ -329,7 +329,7 @@ def standard(folder, steps, sync_replicas=0, strategy=None, clip_norm=1.0, **opt
 
     class Pause(tf.estimator.SessionRunHook):
         def after_run(self, context, values):
-            time.sleep(0.05 if os.environ.get("TF_CONFIG") else 0)
+            time.sleep(0.3 if os.environ.get("TF_CONFIG") else 0)
 
     class Announce(tf.estimator.Exporter):
         name = "announce"
