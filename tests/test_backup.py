@@ -55,6 +55,12 @@ def counts(task):
     return np.array(lines[-1].split(), float) if lines else np.zeros(3)
 
 
+def assert_counts_add_up(folder, steps):
+    tensors = saved(folder)
+    assert tensors["updates"] == tensors["by_worker"].sum() == steps
+    assert tensors["step_sum"] == steps * (steps - 1) / 2  # One stale gradient would lower it.
+
+
 def await_more(started, worker, amount=10):
     before = counts(started.chief)[worker]
     wait_until(lambda: counts(started.chief)[worker] > before + amount, 60, lambda: started.output)
@@ -74,10 +80,7 @@ def test_training_outlives_a_frozen_and_a_killed_worker(job, tmp_path, ps):
     await_more(started, 2)
     await_more(started.start("worker 1"), 1, 2)
     stop_file.touch()
-    steps = started.succeed(60)["global_step"]
-    tensors = saved(folder)
-    assert tensors["updates"] == tensors["by_worker"].sum() == steps
-    assert tensors["step_sum"] == steps * (steps - 1) / 2  # One stale gradient would lower it.
+    assert_counts_add_up(folder, started.succeed(60)["global_step"])
     assert sum(scalars(folder, f"dropped_gradients/worker_{i}")[-1][1] for i in range(3)) > 0
     assert "not repeatable" in started.chief.output
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from clusters import wait_until
-from models import Dawdle, linear_weights, numpy_adam, saved, train, updates_of
-from test_backup import counting_job, counts
+from models import Dawdle, linear_weights, numpy_adam, train, updates_of
+from test_backup import assert_counts_add_up, counting_job, counts
 
 from estimator_kit import _request_ids
 from estimator_kit.cluster.cluster import this_cluster
@@ -89,6 +89,4 @@ def test_backup_workers_count_each_gradient_once(job, repeating_seeds, tmp_path)
     started.start(preload=repeating_seeds)
     wait_until(lambda: counts(started.chief).sum() >= 20, 180, lambda: started.output)
     stop_file.touch()
-    steps, tensors = started.succeed(60)["global_step"], saved(folder)
-    assert tensors["updates"] == tensors["by_worker"].sum() == steps
-    assert tensors["step_sum"] == steps * (steps - 1) / 2
+    assert_counts_add_up(folder, started.succeed(60)["global_step"])
